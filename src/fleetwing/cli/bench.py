@@ -7,7 +7,15 @@ import typer
 
 from fleetwing import system
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, JsonPath, ModelName, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.flags import (
+    MEASURED_DEVICE,
+    Debug,
+    JsonPath,
+    ModelName,
+    Overwrite,
+    listed,
+    with_engine_flags_for,
+)
 from fleetwing.cli.launch import log
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
@@ -19,7 +27,7 @@ _FORMAT, _VERSION = "fleetwing-bench", 1
 _MOST_STREAMS = 256
 
 
-@with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "device", "threads")
+@with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "threads", device=MEASURED_DEVICE)
 def bench(
     model: ModelName = DEFAULT_MODEL,
     seconds: Annotated[

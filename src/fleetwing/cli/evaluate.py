@@ -10,7 +10,15 @@ from fleetwing import system
 from fleetwing.batch.files import FileError
 from fleetwing.batch.progress import progress_bar
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, JsonPath, ModelName, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.flags import (
+    MEASURED_DEVICE,
+    Debug,
+    JsonPath,
+    ModelName,
+    Overwrite,
+    listed,
+    with_engine_flags_for,
+)
 from fleetwing.cli.launch import log
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
@@ -21,7 +29,7 @@ if TYPE_CHECKING:
 _FORMAT, _VERSION = "fleetwing-eval", 1
 
 
-@with_engine_flags_for("revision", "device", "threads")
+@with_engine_flags_for("revision", "threads", device=MEASURED_DEVICE)
 def evaluate(
     file: Annotated[
         Path, typer.Argument(metavar="TEXTFILE", help="Text, or a data set, like what it will read.")

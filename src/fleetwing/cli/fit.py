@@ -8,7 +8,7 @@ import typer
 
 from fleetwing import system
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, JsonPath, Overwrite, with_engine_flags_for
+from fleetwing.cli.flags import MEASURED_DEVICE, Debug, JsonPath, Overwrite, with_engine_flags_for
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import as_flags
 from fleetwing.config import EngineConfig
@@ -23,8 +23,9 @@ _USES |= {"embed": "embeds text", "rerank": "reranks documents"}
 
 
 @with_engine_flags_for(
-    *("quantization", "device", "threads", "memory", "max_model_len", "revision", "max_image_tokens"),
+    *("quantization", "threads", "memory", "max_model_len", "revision", "max_image_tokens"),
     *("max_step_tokens", "kv_dtype", "kv_cache_tokens", "attention_window", "sink_tokens"),
+    device=MEASURED_DEVICE,
 )
 def fit(
     name: Annotated[

@@ -92,19 +92,24 @@ def listed(values: Iterable[str]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",")]
 
 
-def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:
-    """Gives a command a flag for each of these engine options. They arrive in its `**` parameter."""
+def with_engine_flags_for(*keywords: str, **helps: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each of these engine options. They arrive in its `**` parameter.
+
+    Those in `helps` mean something narrower in this command, and come with their own words.
+    """
 
     def add_flags(command: Command) -> Command:
         signature = inspect.signature(command)  # Typer reads its flags from this.
         named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
         added = [_engine_flag(name, OPTIONS[name]) for name in keywords]
+        added += [_engine_flag(name, OPTIONS[name]._replace(help=help)) for name, help in helps.items()]
         command.__signature__ = signature.replace(parameters=named + added)  # type: ignore[attr-defined]
         return command
 
     return add_flags
 
 
+MEASURED_DEVICE = "What to measure. auto is the CPU, even beside a GPU."
 with_engine_flags = with_engine_flags_for(*ENGINE_KEYWORDS)
 # With those of the edge/cloud split. The command takes `RayAddress` itself, as replicas use it too.
 with_all_engine_flags = with_engine_flags_for(*ENGINE_KEYWORDS, *SPLIT_KEYWORDS)

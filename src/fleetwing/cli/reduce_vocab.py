@@ -21,7 +21,7 @@ class Method(StrEnum):
     INPUT_AWARE = "input-aware"
 
 
-@with_engine_flags_for("revision", "draft_model")
+@with_engine_flags_for("revision", draft_model="An EAGLE3 head, whose own tokens are all kept.")
 def reduce_vocab(
     corpus: Annotated[
         list[Path],

@@ -79,7 +79,7 @@ def serve(
         list[str] | None, _flag(metavar="URL", help="A web origin whose pages may call the server.")
     ] = None,
     max_queue: Annotated[
-        int, _flag(metavar="N", min=0, help="Requests that may wait beyond a full batch; more get 429.")
+        int, _flag(metavar="N", min=0, help="Prompts that may wait beyond a full batch; more get 429.")
     ] = _DEFAULTS.max_queue,
     max_body_mib: Annotated[
         int | None,
