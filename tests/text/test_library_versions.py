@@ -119,6 +119,16 @@ def test_tokens_start_where_0_2x_says(tmp_path, smol_folder, kind):
         assert ours.token_starts(text) == starts, text
 
 
+@pytest.mark.parametrize("kind", ["bytes", "prepending"])
+def test_tokens_start_in_place_after_text_that_decodes_otherwise(tmp_path, kind):
+    theirs = small_tokenizer(kind)
+    theirs.add_tokens([tokenizers.AddedToken("ø", normalized=False)])  # DeepSeek's decodes as the byte 0xF8.
+    ours = Tokenizer(folder_of(tmp_path, theirs.to_str()))
+    for text in ("aø\n\nøøb", "a\u2581\n\nb\u2581\u2581c\u2581d"):
+        starts = [start for start, _ in theirs.encode(text).offsets]
+        assert ours.token_starts(text) == starts, text
+
+
 @pytest.mark.parametrize("key", ["added_tokens", "normalizer", "post_processor", "decoder", "model"])
 @pytest.mark.parametrize("value", [7, [7], {"no": 7}, {"type": "Sequence"}])
 def test_a_malformed_file_is_refused_by_name(tmp_path, key, value):

@@ -11,7 +11,7 @@ from fleetwing.errors import ModelError
 from fleetwing.frontend.text.token_starts import token_starts
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.token_encoder import TokenEncoder
-from fleetwing.sources.tokenizer_spec import AddedToken, Stage
+from fleetwing.sources.tokenizer_spec import SPACE, AddedToken, Stage
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Llama's end of turn, and its end of a message that waits for a tool. Its early configs list neither.
@@ -85,9 +85,17 @@ class Tokenizer:
     def token_starts(self, text: str) -> list[int]:
         """The character at which each of its tokens begins. An added BOS or EOS takes up none."""
         before, after = self._frame.runs
-        stripping = {id for id, token in self._inner.added_tokens.items() if token.rstrip}
-        pieces = ((self.token_bytes(id), id in stripping) for id in _encode(self._inner, text))
-        return [0] * len(before) + token_starts(text, pieces, self._normalizer) + [len(text)] * len(after)
+        space = " " if self._spell(SPACE) == b" " else SPACE  # To SentencePiece, its mark is a space.
+
+        def piece(id: int) -> tuple[bytes, bool]:
+            if (added := self._inner.added_tokens.get(id)) is None:
+                return self.token_bytes(id), False
+            # It was found by its spelling, which may decode to other bytes.
+            return (self._inner.id_to_token(id) or "").replace(SPACE, space).encode(), added.rstrip
+
+        pieces = map(piece, _encode(self._inner, text))
+        starts = token_starts(text.replace(SPACE, space), pieces, self._normalizer)
+        return [0] * len(before) + starts + [len(text)] * len(after)
 
     def ids_of(self, texts: Iterable[str]) -> frozenset[int]:
         """The ids of those texts that are tokens."""
