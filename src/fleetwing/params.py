@@ -89,7 +89,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None  # 1 is off
-    repeat_last_n: int | None = None  # the penalties count only so many of the latest tokens; unset: all
+    repeat_last_n: int | None = None  # the penalties count only so many of the latest tokens; -1: all
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -148,7 +148,7 @@ class SamplingParams:
         check_number(self, "presence_penalty", least=-2, most=2, required=True)
         check_number(self, "frequency_penalty", least=-2, most=2, required=True)
         check_number(self, "repetition_penalty", least=0.01, most=100)
-        check_integer(self, "repeat_last_n", 0)
+        check_integer(self, "repeat_last_n", -1)
         if self.logit_bias is None:
             return
         if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASED_TOKENS:

@@ -243,7 +243,11 @@ def test_the_defaults_of_vllm_and_llama_server_change_nothing():
     llama |= {"adaptive_target": -1, "adaptive_decay": 0.9, "min_keep": 0, "repeat_last_n": -1, "lora": []}
     llama |= {"reasoning_format": "auto", "timings_per_token": True, "return_progress": True, "id_slot": -1}
     llama |= {"samplers": ["top_k", "temperature"], "t_max_predict_ms": -1, "backend_sampling": False}
-    assert chat(**vllm, **llama) == chat()
+    assert chat(**vllm, **llama) == chat(repeat_last_n=-1)
+
+
+def test_a_request_can_have_the_models_own_penalty_count_every_token():
+    assert chat(repeat_last_n=-1).params.repeat_last_n == -1
 
 
 def test_sillytaverns_completion_with_every_sampler_off_is_read():

@@ -144,14 +144,18 @@ def test_a_modelfile_s_system_prompt_and_sampling_are_defaults(store, model):
     assert generation.sampling_for(SamplingParams()) == (0.3, 7, 1.0, 0.0, 1.2, 64)
     assert generation.sampling_for(SamplingParams(repeat_last_n=5)).repeat_last_n == 5
     assert generation.sampling_for(SamplingParams(repetition_penalty=1.1)).repeat_last_n is None
-    for stated, window in ((8, 8), (0, 0), (-1, None)):
-        put_ollama(
-            store,
-            "other/latest",
-            model=model,
-            params=json.dumps({"repeat_penalty": 1.2, "repeat_last_n": stated}),
-        )
-        assert GenerationConfig.load(open_source("other")).defaults.repeat_last_n == window
+    assert generation.sampling_for(SamplingParams(repeat_last_n=-1))[-2:] == (1.2, None)
+    # Where the model's penalty does nothing, its window must not limit the request's.
+    for stated, used in {
+        (1.2, 8): (1.2, 8),
+        (1.2, -1): (1.2, None),
+        (1.2, 0): (1, None),
+        (1, 8): (1, None),
+    }.items():
+        params = json.dumps(dict(zip(("repeat_penalty", "repeat_last_n"), stated, strict=True)))
+        put_ollama(store, "other/latest", model=model, params=params)
+        other = GenerationConfig.load(open_source("other"))
+        assert other.sampling_for(SamplingParams(presence_penalty=1.5))[-2:] == used
     assert not generation.defaults.stop_strings
     assert source.digest() != open_source("plain").digest()
 

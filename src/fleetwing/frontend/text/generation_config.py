@@ -92,15 +92,23 @@ class GenerationConfig:
         samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
         temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
         top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
-        penalty = _first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0)
-        own_window = self.defaults.repeat_last_n if params.repetition_penalty is None else None
-        window = own_window if params.repeat_last_n is None else params.repeat_last_n
+        penalty, window = self._penalty_and_window(params)
         # A nucleus always holds the best token, so one of no mass holds that alone.
         if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
             return SamplingSettings(0.0, 0, 1.0, 0.0, penalty, window)
         top_k = max(0, _first_set(params.top_k, self.defaults.top_k, 0))
         min_p = _first_set(params.min_p, self.defaults.min_p, 0.0)
         return SamplingSettings(temperature, top_k, top_p, min_p, penalty, window)
+
+    def _penalty_and_window(self, params: SamplingParams) -> tuple[float, int | None]:
+        """The model's window holds only while its own penalty acts, as it would limit the request's too."""
+        penalty = _first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0)
+        window = params.repeat_last_n
+        if window is None and params.repetition_penalty is None and penalty != 1:
+            window = self.defaults.repeat_last_n
+            if window == 0:
+                return 1.0, None
+        return penalty, None if window == -1 else window
 
 
 def _first_set(*values: Any) -> Any:

@@ -78,7 +78,7 @@ class GenerationBody(RequestBody):
     top_k: TopK | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    repeat_last_n: Limit = None
+    repeat_last_n: Annotated[Integer, Field(ge=-2)] | None = None  # -1 and -2: all
     min_tokens: Count = 0
     stop_token_ids: Items[Count] | None = None
     ignore_eos: bool = False
@@ -109,6 +109,7 @@ class GenerationBody(RequestBody):
             "cache_salt": (self.cache_salt or None) if self.cache_prompt else secrets.token_hex(16),
             "seed": None if self.seed == -1 else self.seed,  # as in vLLM and llama.cpp
             "temperature": self.temperature if self.do_sample else 0.0,
+            "repeat_last_n": self._repeat_last_n(),
             "cache_user": self._cache_user(),
             "grammar": self.grammar or None,
         }
@@ -116,6 +117,12 @@ class GenerationBody(RequestBody):
         if self.stream and (name := unstreamable_field(params)):
             raise FieldError(name, "cannot be streamed, since the best is known only at the end")
         return params
+
+    def _repeat_last_n(self) -> int | None:
+        """Beside a penalty of the request's own, all tokens count anyway, so both forms are one request."""
+        if self.repeat_last_n is None or self.repeat_last_n >= 0:
+            return self.repeat_last_n
+        return -1 if self.repetition_penalty is None else None
 
     def _cache_user(self) -> str | None:
         names = self._users()

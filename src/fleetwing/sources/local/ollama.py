@@ -155,8 +155,7 @@ class OllamaSource(ListedSource):
             stated = {_SAMPLING[key]: value for key, value in params.items() if key in _SAMPLING}
             settings = found[-1][1] | stated
             if "repeat_penalty" in params:  # It was chosen for a window, and would hurt over a whole context.
-                window = params.get("repeat_last_n", _REPEAT_LAST_N)
-                settings["repeat_last_n"] = None if window == -1 else window
+                settings["repeat_last_n"] = params.get("repeat_last_n", _REPEAT_LAST_N)
             if stated.keys() - {"repetition_penalty"}:
                 settings["do_sample"] = settings.get("temperature") != 0
             found.append((file, settings))
