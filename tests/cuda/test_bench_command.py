@@ -6,7 +6,7 @@ import pytest
 from cuda.test_llm import on_gpu, params
 
 from fleetwing.cli.bench import bench
-from fleetwing.measure.speed import OpProbe
+from fleetwing.measure.speed import Probe
 
 
 def test_every_workload_is_timed_against_the_gpus_ceilings(gpu, small_folder, tmp_path, monkeypatch, capsys):
@@ -29,7 +29,7 @@ def test_every_workload_is_timed_against_the_gpus_ceilings(gpu, small_folder, tm
 def test_timed_steps_overlap_and_decode_from_real_contexts(gpu, small_folder):
     prompt = list(range(32))
     with on_gpu(small_folder, prefix_caching=False) as llm:
-        probe = OpProbe(llm._runtime.engine)
+        probe = Probe(llm._runtime.engine)
         with probe.keeping_blocks():
             llm.generate(prompt, params(max_tokens=1))
         with probe.timing_decode(streams=1, steps=2) as timed:

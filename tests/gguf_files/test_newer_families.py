@@ -162,7 +162,7 @@ def test_experts_that_differ_in_type_are_rounded_to_int8(tmp_path, converted, ca
         added={name.replace("_exps", f".{n}"): one for name in stacks for n, one in enumerate(stacks[name])},
     )
     model = load_model(file)
-    runner, ids = cpu_runner(model, quantization="auto"), random_ids(model, 48)
+    runner, ids = cpu_runner(model, quantization="auto"), random_ids(model, 240)
     assert formats_of(runner) - {"f16", "f32"} == {"int8", "Q4_0"}
     assert "no one compact format" in caplog.text and "no kernel" not in caplog.text
     expected, found = (log_softmax(logits_of(each, ids)) for each in (ReferenceRunner(model), runner))
