@@ -35,7 +35,7 @@ else
 endif
 
 test: $(DEV)/installed
-	PYTHONPATH= PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+	PYTHONPATH= PYTHONDONTWRITEBYTECODE= $(DEV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
@@ -98,10 +98,12 @@ $(RUN)/installed: PACKAGE := $(WHEEL)
 # Compiling all of PyTorch, transformers and Ray takes minutes, and the tests import little of them.
 $(DEV)/installed: PACKAGE := --no-compile "$$(echo $(WHEEL))[test,lint]"
 # mypy learns the native module's types from a stub, which is generated from the module just installed.
+# It is dated like the wheel, or it would count as a change to the sources.
+STUB := src/fleetwing/backends/cpu/_native.pyi
 # transformers keeps tokenizers below 1, so the version that users get goes in a folder of its own.
 # Triton comes last and alone, where it cannot clash with PyTorch's pin.
 $(DEV)/installed: THEN := PYTHONPATH= $(DEV)/bin/python -m nanobind.stubgen --quiet \
-	-m fleetwing.backends.cpu._native -O src/fleetwing/backends/cpu && \
+	-m fleetwing.backends.cpu._native -O $(dir $(STUB)) && touch -r $(BUILD)/wheel/built $(STUB) $(dir $(STUB)) && \
 	$(DEV)/bin/pip install --quiet --no-deps --upgrade --target $(DEV)/newest-tokenizers "tokenizers>=1,<2" && \
 	$(DEV)/bin/pip install --quiet --no-compile --no-deps "triton==$(TRITON); sys_platform == 'linux'"
 $(LOWEST)/installed: PACKAGE := --no-compile --constraint build/lowest.txt $(WHEEL) pytest

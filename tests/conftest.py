@@ -6,6 +6,19 @@ from pathlib import Path
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These run first, so that the workers end together.
+SLOWEST_FOLDERS = (
+    "native",
+    "cuda",
+    "cluster",
+    "models",
+    "backends",
+    "cli",
+    "server",
+    "gguf_files",
+    "promises",
+)
+SLOWEST_FOLDERS += ("speculation", "engine", "page", "frontend", "docs", "vision")
 
 # On the tests' small matrices BLAS threads only spin, and take cores from the engine's.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -62,7 +75,11 @@ def pytest_collection_modifyitems(items):
             return True
         return any(all(values[name] == value for name, value in case.items()) for case in marker.args)
 
-    items[:] = filter(is_wanted, items)
+    def place(item):
+        folder = item.path.parent.name
+        return SLOWEST_FOLDERS.index(folder) if folder in SLOWEST_FOLDERS else len(SLOWEST_FOLDERS)
+
+    items[:] = sorted(filter(is_wanted, items), key=place)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -8,6 +8,9 @@ if(FLEETWING_EMULATED)
   include_directories(.)
 endif()
 
+# Forced inlining would make up most of these builds' time, and changes no result.
+add_compile_definitions(always_inline=unused SIMDE_NO_INLINE)
+
 add_subdirectory(../../native core)
 
 set(FLEETWING_LEFT_OUT "" CACHE STRING "Instruction sets that get no kernels, since each takes long to compile")

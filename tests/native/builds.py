@@ -34,7 +34,9 @@ CONFIGURATIONS = {
     ),
     "simde": Configuration("-O0", ("FLEETWING_EMULATED=ON", only("avx2", "avxvnni", "avx512vnni", "amx"))),
     "address": Configuration(
-        "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all", (only(BEST, "portable"),)
+        "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+        " --param asan-instrumentation-with-call-threshold=0",
+        (only(BEST, "portable"),),
     ),
     "thread": Configuration("-O0 -g1 -fsanitize=thread", (only(BEST),)),
 }
