@@ -248,6 +248,7 @@ def test_the_defaults_of_vllm_and_llama_server_change_nothing():
 
 def test_a_request_can_have_the_models_own_penalty_count_every_token():
     assert chat(repeat_last_n=-1).params.repeat_last_n == -1
+    assert chat(repetition_penalty_range=0).params.repeat_last_n == -1
 
 
 def test_sillytaverns_completion_with_every_sampler_off_is_read():

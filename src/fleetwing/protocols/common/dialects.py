@@ -124,7 +124,7 @@ GENERATION: dict[str, Translation] = {
     "safetyIdentifier": renamed("safety_identifier"),
     "min_new_tokens": renamed("min_tokens"),
     "repeat_penalty": renamed("repetition_penalty"),
-    "repetition_penalty_range": lambda count, _: {"repeat_last_n": count or None},  # 0 is every token
+    "repetition_penalty_range": lambda count, _: {"repeat_last_n": -1 if count == 0 else count},  # 0 is all
     "n_cmpl": renamed("n"),
     "num_beams": renamed("beam_width"),
     "lora_path": renamed("adapter"),
