@@ -19,9 +19,9 @@ USER = {"role": "user", "content": "Hello"}
 
 
 def test_the_examples_are_answered_by_a_real_model(fleetwing, smol_folder, responses):
-    ran = fleetwing(
-        "run", ROOT / "examples/requests.json", "-o", "out.json", "--model", smol_folder, "--show"
-    )
+    # Its first token is near a tie, which int8 settles differently on each instruction set.
+    model = ("--model", smol_folder, "--quantization", "none")
+    ran = fleetwing("run", ROOT / "examples/requests.json", "-o", "out.json", *model, "--show")
     assert ran.code == 0
     assert "Lisbon" in responses()[0]["output_text"]
     assert responses()[0]["finish_reason"] == "end-of-sequence"

@@ -122,8 +122,12 @@ def test_a_list_of_strict_calls_is_completed_once_its_marker_is_written(mistral)
 
 
 def test_under_a_constraint_the_model_may_answer_or_call(tiny):
-    outputs = outputs_of(tiny, replace(WILD, choice=["0"], n=16), parallel_tool_calls=False)
-    assert {(output.text, len(output.tool_calls)) for output in outputs} == {("0", 0), ("", 1)}
+    [result] = tiny.chat(ASK, replace(WILD, choice=["0"], n=1))
+    zero = result.outputs[0].token_ids[0]
+    for bias, expected in (100, ("0", 0)), (-100, ("", 1)):
+        params = replace(WILD, choice=["0"], logit_bias={zero: bias})
+        outputs = outputs_of(tiny, params, parallel_tool_calls=False)
+        assert {(output.text, len(output.tool_calls)) for output in outputs} == {expected}
 
 
 def test_a_schema_matters_only_when_its_call_is_forced(tiny):
