@@ -154,8 +154,7 @@ struct TwoDigitProduct {
         const Ints low_levels = both & 0x0f0f0f0f, high_levels = (both >> 4) & 0x0f0f0f0f;
         FW_UNROLL for (int i = 0; i < 2 * Rows; ++i) {
           const Ints four = splat(load<int32_t>(inputs[i / 2].digits[i % 2] + step * 4));
-          Dot<4>::add(low[i], low_levels, four);
-          Dot<4>::add(high[i], high_levels, four);
+          add_both<Dot<4>>(low[i], high[i], low_levels, high_levels, four);
         }
       }
       prefetcher.advance<2>();

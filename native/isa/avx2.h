@@ -44,6 +44,15 @@ FW_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
   return launder((Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
 }
 
+// Two products and then their two additions, in place. Left to itself, GCC alternates them and copies each sum, which
+// costs a Zen 3 up to a tenth of its speed. Sums that the assembly named directly would be kept in memory.
+#define FW_ADD_BOTH(multiply, add)                                                                  \
+  Ints first = low_sum, second = high_sum, product;                                                 \
+  asm volatile(multiply " %3, %4, %2;" multiply " %3, %5, %3;" add " %2, %0, %0;" add " %3, %1, %1" \
+               : "+x"(first), "+x"(second), "=&x"(product), "+&x"(factor)                           \
+               : "x"(low), "x"(high));                                                              \
+  low_sum = first, high_sum = second
+
 // Widening every product would double the work, so many are summed in 16 bits; see NarrowSums.
 template <int Bits>
 struct Dot {
@@ -54,10 +63,21 @@ struct Dot {
     sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
     sum = launder(sum);  // or the compiler reorders the additions, and runs out of registers
   }
+  static FW_INLINE void add_both(Ints& low_sum, Ints& high_sum, Ints low, Ints high, Ints factor) {
+    FW_ADD_BOTH("vpmaddubsw", "vpaddw");
+  }
+  static FW_INLINE void add_both_pairs(Ints& low_sum, Ints& high_sum, Ints low, Ints high, Ints factor) {
+    FW_ADD_BOTH("vpmaddwd", "vpaddd");
+  }
   // For signed weights of any size, in 32 bits. Their signs move to the activations, so that no pair saturates.
-  static FW_INLINE void add_signed(Ints& sum, Ints weights, Ints activations) {
-    const __m256i moved = _mm256_sign_epi8((__m256i)activations, (__m256i)weights);
-    sum = launder(sum + total((Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), moved)));
+  static FW_INLINE void add_both_signed(Ints& low_sum, Ints& high_sum, Ints low, Ints high, Ints factor) {
+    Ints first = low_sum, second = high_sum, product;
+    asm volatile("vpsignb %4, %3, %2; vpsignb %5, %3, %3; vpmaddubsw %2, %6, %2; vpmaddubsw %3, %7, %3;"
+                 "vpmaddwd %8, %2, %2; vpmaddwd %8, %3, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+                 : "+x"(first), "+x"(second), "=&x"(product), "+&x"(factor)
+                 : "x"(low), "x"(high), "x"(_mm256_abs_epi8((__m256i)low)), "x"(_mm256_abs_epi8((__m256i)high)),
+                   "x"(_mm256_set1_epi16(1)));
+    low_sum = first, high_sum = second;
   }
   static FW_INLINE Ints total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 };

@@ -11,7 +11,7 @@ template <class Tiles>
 struct PairProducts {
   static constexpr float kLength = 32700, kHighestWeight = 32767;
   static constexpr float kSmallest = 1e-15f, kLargest = 5e17f;  // The squares of a head stay within fp32.
-  static constexpr int kFewRows = 8;                            // More do not wait for memory.
+  static constexpr int kFewRows = kFloatTileRows * 2 / 3;       // More do not wait for memory.
 
   // A NaN stays one.
   static FW_INLINE float length_of(const float* head, int size) {
@@ -76,9 +76,7 @@ struct PairProducts {
         const int column = lane + slice * kLanes;
         const Ints low = Tiles::pairs(tile, step, column), high = Tiles::pairs(tile, step, column + kHalf);
         FW_UNROLL for (int row = 0; row < Rows; ++row) {
-          const Ints pair = splat(words[row][step]);
-          sums[slice][row][0] = add_pairs(sums[slice][row][0], low, pair);
-          sums[slice][row][1] = add_pairs(sums[slice][row][1], high, pair);
+          add_both_pairs(sums[slice][row][0], sums[slice][row][1], low, high, splat(words[row][step]));
         }
       }
     }

@@ -75,8 +75,7 @@ FW_INLINE void add_steps(Ints (&sums)[Slices][Rows][2], const uint8_t* inputs, c
       const Ints low = Dot<8>::prepare(levels.low), high = Dot<8>::prepare(levels.high);
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints four = splat(load<int32_t>(inputs + Unit::place(row, step * 4)));
-        Dot<8>::add(sums[slice][row][0], low, four);
-        Dot<8>::add(sums[slice][row][1], high, four);
+        add_both<Dot<8>>(sums[slice][row][0], sums[slice][row][1], low, high, four);
       }
     }
   }

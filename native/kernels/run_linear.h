@@ -8,7 +8,7 @@
 // The fine product gives each activation a second 8-bit digit, which goes through the loops as a row of its own.
 #pragma once
 
-// The code of the level 0 where codes fill a byte. Without a dot product they stay signed; see `add_signed`.
+// The code of the level 0 where codes fill a byte. Without a dot product they stay signed; see `add_both_signed`.
 constexpr int kWideMiddle = Dot<8>::kNarrow ? 0 : Dot<8>::kOffset;
 
 // A run's scale and shift, for a vector of outputs.
@@ -98,10 +98,10 @@ struct RunShape {
       Ints tile[Rows][2];
       FW_UNROLL for (int row = 0; row < Rows; ++row) tile[row][0] = tile[row][1] = splat(inputs[row].corrections[run]);
       FW_UNROLL for (int step = 0; step < kSteps; ++step) {
-        const Ints both[] = {(Ints)codes(run, lane, step), (Ints)codes(run, kHalf + lane, step)};
+        const Ints low = (Ints)codes(run, lane, step), high = (Ints)codes(run, kHalf + lane, step);
         FW_UNROLL for (int row = 0; row < Rows; ++row) {
           const Ints four = splat(load<int32_t>(inputs[row].levels[run] + 4 * step));
-          FW_UNROLL for (int half = 0; half < 2; ++half) add_products<Dot<4>>(tile[row][half], both[half], four);
+          add_products<Dot<4>>(tile[row], low, high, four);
         }
       }
       FW_UNROLL for (int half = 0; half < 2; ++half) {
@@ -144,9 +144,9 @@ struct RunShape {
 
  private:
   template <class Product>
-  static FW_INLINE void add_products(Ints& sum, Ints codes, Ints four) {
-    if constexpr (kIsSigned) Product::add_signed(sum, codes, four);
-    else Product::add(sum, codes, four);
+  static FW_INLINE void add_products(Ints (&sums)[2], Ints low, Ints high, Ints four) {
+    if constexpr (kIsSigned) Product::add_both_signed(sums[0], sums[1], low, high, four);
+    else add_both<Product>(sums[0], sums[1], low, high, four);
   }
 };
 

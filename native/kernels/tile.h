@@ -25,6 +25,20 @@ FW_INLINE void for_each_sum(Ints (&tile)[Slices][Rows][2], int lane, const Body&
   }
 }
 
+// `Product::add`, for a row's low and high sums. A set with narrow sums orders those instructions itself.
+template <class Product>
+FW_INLINE void add_both(Ints& low_sum, Ints& high_sum, Ints low, Ints high, Ints four) {
+  if constexpr (Product::kNarrow) Product::add_both(low_sum, high_sum, low, high, four);
+  else Product::add(low_sum, low, four), Product::add(high_sum, high, four);
+}
+
+// The same for `add_pairs`.
+template <class Product = Dot<8>>
+FW_INLINE void add_both_pairs(Ints& low_sum, Ints& high_sum, Ints low, Ints high, Ints pair) {
+  if constexpr (Product::kNarrow) Product::add_both_pairs(low_sum, high_sum, low, high, pair);
+  else low_sum = add_pairs(low_sum, low, pair), high_sum = add_pairs(high_sum, high, pair);
+}
+
 // How many slices such a tile takes at once. A few rows leave registers for whole cache lines.
 constexpr int slices_at_once(int rows) { return rows * kSlices <= kRegisters * 3 / 8 ? kSlices : 1; }
 
